@@ -1,6 +1,6 @@
 """Compares the memory estimate with the TPU and GPU compilers, on seeded random layouts.
 
-    python -m tools.check_estimate [--first SEED] [--count N] [--platform tpu|gpu]
+    python -m tools.check_estimate [--first SEED] [--count N] [--platform tpu|gpu] [--more_axes]
 
 It needs the `tpu` and `cuda` extras, or one of them with --platform. Each compile is stopped once the buffers are
 assigned, which gives the bytes that `check` reports in a fifth of the time, and its result is stored. The command
@@ -11,6 +11,7 @@ and its room for error together.
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import multiprocessing
@@ -35,6 +36,7 @@ from launcher.train.program import Program
 
 MODELS = ["llama2-7b", "llama3.1-8b", "llama3.1-70b", "gpt2-124m-openwebtext", "smollm2-135m"]
 MODELS += ["qwen3-0.6b", "qwen3-8b", "gemma3-12b"]
+MIXTURES = ["mixtral-8x7b", "qwen3-30b-a3b"]
 INSTANCES = {
     "tpu": ["v4-8", "v5e-4", "v5e-8", "v5e-16", "v5e-4-2", "v5p-8", "v5p-16", "v6e-4", "v6e-8", "v6e-16"],
     "gpu": ["a100-4", "a100-8", "h100-1", "h100-4", "h100-8", "h100-16", "h200-8", "b200-8"],
@@ -44,11 +46,11 @@ ACTIVATIONS = ["qkv", "attention_out", "out_proj", "mlp_up"]
 MEDIAN, WORST = 0.05, 0.15
 
 
-def layout(seed: int) -> Request:
+def layout(seed: int, more_axes: bool = False) -> Request:
     """A valid layout of a few layers on a small slice. Even seeds are for TPUs, and odd ones for GPUs."""
     dice = random.Random(seed)
     while True:
-        request = _draw(dice, "gpu" if seed % 2 else "tpu")
+        request = _draw(dice, "gpu" if seed % 2 else "tpu", more_axes)
         try:
             resolve_request(request)
         except UsageError:
@@ -56,18 +58,23 @@ def layout(seed: int) -> Request:
         return request
 
 
-def _draw(dice: random.Random, platform: str) -> Request:
-    name, instance = dice.choice(MODELS), dice.choice(INSTANCES[platform])
+def _draw(dice: random.Random, platform: str, more_axes: bool) -> Request:
+    name = dice.choice(MIXTURES if more_axes and dice.random() < 0.6 else MODELS)
+    instance = dice.choice(INSTANCES[platform])
     devices = Catalog().instance(instance).devices
-    mesh = {"data": 1, "fsdp": 1, "tensor": 1, "pipeline": 1}
+    weights = {"data": 3, "fsdp": 5, "tensor": 2, "pipeline": 1}
+    if more_axes:
+        weights |= {"expert": 6, "context": 2} if name in MIXTURES else {"expert": 0, "context": 11}
+    mesh = dict.fromkeys(weights, 1)
     for _ in range(devices.bit_length() - 1):
-        mesh[dice.choices(list(mesh), weights=[3, 5, 2, 1])[0]] *= 2
+        mesh[dice.choices(list(weights), list(weights.values()))[0]] *= 2
     microbatches = dice.choice([2, 4] if mesh["pipeline"] > 1 else [1, 1, 2, 4])
-    rows = dice.choice([1, 2, 4] if name.startswith(("llama", "qwen", "gemma")) else [4, 8, 16])
+    rows = dice.choice([4, 8, 16] if name.startswith(("gpt2", "smollm2")) else [1, 2, 4])
+    rows *= mesh["data"] * mesh["fsdp"] * mesh.get("expert", 1) * microbatches
     how = [
         f"model.num_layers={mesh['pipeline'] * dice.choice([2, 3, 4, 6])}",
         f"data.seq_len={1024 if name.startswith('gpt2') else dice.choice([1024, 2048, 4096, 8192])}",
-        f"batch_size={mesh['data'] * mesh['fsdp'] * microbatches * rows}",
+        f"batch_size={rows}",
         f"optimizer.name={dice.choice(OPTIMIZERS)}",
         f"mesh_shape({', '.join(f'{axis}={size}' for axis, size in mesh.items())})",
         f"microbatches={microbatches}",
@@ -144,9 +151,9 @@ def _assign_buffers(program: Program, effort: dict) -> tuple[int, int]:
     return totals[0], totals[1]
 
 
-def compare(seed: int) -> tuple[float, bool]:
+def compare(seed: int, more_axes: bool) -> tuple[float, bool]:
     """Prints one layout, and returns the estimate's error and whether it could say a wrong "fits"."""
-    request = layout(seed)
+    request = layout(seed, more_axes)
     resolution = resolve_request(request)
     found, needed = estimate(resolution), compiled_bytes(resolution)
     error, wrong = found.device_bytes / needed - 1, found.device_bytes + found.doubt_bytes < needed
@@ -161,11 +168,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--first", type=int, default=1002, help="the first seed; earlier ones were fitted to")
+    parser.add_argument("--first", type=int, default=1400, help="the first seed; earlier ones were fitted to")
     parser.add_argument("--count", type=int, default=40, help="how many seeds")
     parser.add_argument(
         "--platform", choices=list(INSTANCES), help="only the seeds that are for this platform"
     )
+    parser.add_argument("--more_axes", action="store_true", help="also draw experts and a context axis")
     options = parser.parse_args()
     platforms = [options.platform] if options.platform else list(INSTANCES)
     for platform in platforms:
@@ -178,7 +186,7 @@ def main() -> int:
     import optax  # noqa: F401
 
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        results = list(pool.imap(compare, seeds))
+        results = list(pool.imap(functools.partial(compare, more_axes=options.more_axes), seeds))
     errors, wrong = [abs(error) for error, _ in results], sum(wrong for _, wrong in results)
     median, worst = statistics.median(errors), max(errors)
     print(f'{len(errors)} layouts: {median:.1%} at the median, {worst:.1%} at worst, {wrong} wrong "fits"')
