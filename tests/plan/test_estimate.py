@@ -95,6 +95,20 @@ def test_a_users_model_needs_about_what_xla_gives_it(name, overrides):
     assert 0.6 < estimate(resolution).temporary_bytes / compiled.temp_size_in_bytes < 1.5
 
 
+@pytest.mark.parametrize(
+    "name, instance, how, compiled_gib",
+    [
+        ("gemma3-12b", "h100-8", ["microbatches=8"], 88.8),  # a loop over groups of six layers
+        ("llama3.1-8b-128k", "h100-8", ["microbatches=8", "offload('layer_input')"], 63.8),
+        ("mixtral-8x7b", "h100-64", [], 71.4),
+    ],
+)
+def test_a_whole_model_needs_about_what_the_gpu_compiler_gave_it(name, instance, how, compiled_gib):
+    found = estimate(resolve(name, instance, *how))
+    assert found.device_bytes == pytest.approx(compiled_gib * GiB, rel=0.15)
+    assert found.device_bytes + found.doubt_bytes > compiled_gib * GiB
+
+
 @pytest.mark.parametrize("style", ["stack", "remat"])
 def test_offloading_moves_bytes_from_the_device_to_the_host_and_takes_time(style):
     kept = estimate(resolve("mixer", "acme-x1-4", f"model.style={style}", "remat(save=['hidden'])"))

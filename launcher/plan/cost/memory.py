@@ -59,6 +59,8 @@ class Timeline:
         kept: in groups that are released together, in that order.
         layer_weights, outer_weights: the copies of one layer's weights, and of those outside the layers.
         restacked: as in Graph, before the mesh splits it.
+        side_by_side: how many layers no loop keeps apart: one, a group of several kinds, or all if unrolled.
+        routed: the layers have experts.
     """
 
     moments: list[Moment]
@@ -68,6 +70,8 @@ class Timeline:
     outer_weights: float
     scanned: bool
     restacked: float
+    side_by_side: int
+    routed: bool
 
     def scaled(self, rows: int) -> "Timeline":
         """Returns a lower bound for so many times the rows. Outside the layers a model may work in chunks."""
@@ -101,9 +105,14 @@ def timeline(kernels: Kernels, size: Callable[[Value], float], gathers: bool, pl
     inputs = [k.bytes for group in releases.values() for k in group if "layer_input" in k.kinds]
     inputs_held = sum(inputs)
 
-    # A TPU fuses a matmul with the addition or the slice that puts its result in a loop's buffer.
+    # A matmul adds its result straight to a loop's sum, and on a TPU also writes it straight into a loop's stack.
     readers = collections.Counter(value for kernel in kernels.order for value in kernel.reads)
-    stores = (kernel for kernel in kernels.order if kernel.op.kind == "store")
+    stores = (
+        kernel
+        for kernel in kernels.order
+        if kernel.op.kind == "store"
+        and (platform == "tpu" or (platform == "gpu" and not kernel.reads.isdisjoint(kernel.op.fills)))
+    )
     written_in_place = {
         v for kernel in stores for v in kernel.reads if readers[v] == 1 and v not in kernel.op.fills
     }
@@ -116,7 +125,7 @@ def timeline(kernels: Kernels, size: Callable[[Value], float], gathers: bool, pl
             return 0, 0
         if value in gradients.origins or value in gradients.within_layers:
             return 2 if kernel.op.place.in_stack or kernel.op.place.region else 3, size(value)
-        if platform == "tpu" and value in written_in_place:
+        if value in written_in_place:
             return 0, 0
         padding = _padded(value) if platform == "tpu" and value in kernels.of_attention else 1
         return int(value.source != "data"), size(value) * padding
@@ -164,6 +173,7 @@ def timeline(kernels: Kernels, size: Callable[[Value], float], gathers: bool, pl
             inputs_held -= sum(one.bytes for one in group if "layer_input" in one.kinds)
     moments.append(Moment(0, 0, 0, 0, born[True], born[False], len(kept), False, True))
     outer = copies.pop(None, 0)
+    places = [kernel.op.place for kernel in kernels.order]
     scanned = all(region.scanned for region in kernels.graph.regions)
     return Timeline(
         [*_candidates(moments[:-1]), moments[-1]],
@@ -173,6 +183,8 @@ def timeline(kernels: Kernels, size: Callable[[Value], float], gathers: bool, pl
         outer,
         scanned,
         kernels.graph.restacked,
+        len({place.layer for place in places if place.layer and place.in_stack}),
+        any(place.routed for place in places),
     )
 
 

@@ -28,10 +28,18 @@ class Habits:
         outer_weights: of the copies of the weights that are in use outside the layers.
         in_transit: of one layer's offloaded activations, that are on their way to or from the host.
         update: of the optimizer's own temporaries.
+        hoisted_table: of the largest weight outside the layers, that is gathered in float32 for all microbatches.
+        accumulated: of the layers' gradients, that are copied into another layout for the microbatches' sum.
+        routed: of a layer's weights, the float32 sums of gradients that a loop over its experts carries.
+        neighbours, grouped: of a layer's activations in use, for each other layer that is unrolled beside it, or
+            that is in its turn of a loop over groups of layers.
+        offloading: of those in use, when a microbatch that offloads overlaps with the next.
         doubt: the share by which those temporaries that depend on the compiler's schedule may be larger.
         least_doubt: of all the temporaries, the least room for error to leave.
         zero_doubt: of the float32 weights, the room to add when ZeRO splits the update.
         unrolled_doubt: of a layer's activations in use, the room to add when no loop keeps the layers apart.
+        split_doubt: of the same, the room to add when microbatches run on a tensor axis.
+        table_doubt: of the largest gradient outside the layers, the room to add.
     """
 
     activations: float = 1
@@ -50,10 +58,18 @@ class Habits:
     outer_weights: float = 1
     in_transit: float = 1
     update: float = 1
+    hoisted_table: float = 0
+    accumulated: float = 0
+    routed: float = 0
+    neighbours: float = 0
+    grouped: float = 0
+    offloading: float = 0
     doubt: float = 0.3
     least_doubt: float = 0
     zero_doubt: float = 0
     unrolled_doubt: float = 0
+    split_doubt: float = 0
+    table_doubt: float = 0
 
 
 # Each is an effect seen in the compiler's buffer assignments, with its size fitted to them: see docs/predictions.md.
@@ -76,22 +92,24 @@ _HABITS = {
         least_doubt=0.03,
     ),
     "gpu": Habits(
-        activations=0.85,
-        outer_activations=0.95,
-        deferred=1.25,
-        prefetched=1.45,
-        unrolled=0.2,
-        hoisted=1.1,
-        relaid=0.35,
-        tick=0.6,
-        pipeline_inputs=6.55,
-        outer_weights=1.3,
-        in_transit=0.6,
-        update=1.2,
-        doubt=0.6,
+        activations=0.9,
+        deferred=1.65,
+        prefetched=1.5,
+        relaid=0.25,
+        pipeline_inputs=2.4,
+        update=0.6,
+        hoisted_table=0.75,
+        accumulated=0.6,
+        routed=3.2,
+        neighbours=0.33,
+        grouped=0.65,
+        offloading=0.55,
+        doubt=0.35,
         least_doubt=0.03,
         zero_doubt=0.2,
-        unrolled_doubt=2,
+        unrolled_doubt=1,
+        split_doubt=1.7,
+        table_doubt=1.2,
     ),
 }
 _OTHER = Habits(outer_activations=1.3)
@@ -130,6 +148,13 @@ def temporaries(
         habits.unrolled * layers.layer_weights * shards.layers * (shards.gathers and not layers.scanned)
     )
 
+    if accumulates and shards.gathers:
+        throughout += habits.hoisted_table * shards.table
+        throughout += habits.accumulated * outer.moments[-1].stacked * shards.weight_shares[0]
+    activations = habits.activations + habits.offloading * (accumulates and offloaded > 0)
+    activations += (habits.grouped if layers.scanned else habits.neighbours) * max(layers.side_by_side - 1, 0)
+    copies = habits.prefetched * shards.gathers + habits.routed * layers.routed
+
     def total(moment: Moment) -> float:
         count = waiting[moment.released] + moment.stacked * stacked + moment.others * others
         if not moment.in_layers:
@@ -143,8 +168,8 @@ def temporaries(
                 habits.summed_whole * shards.summed_whole * (moment.outer_unreduced >= shards.summed_whole)
             )
             return count + (1 + scattered) * moment.outer_unreduced + inputs / 2
-        count += habits.activations * moment.activations + moving[moment.released] + inputs
-        count += moment.weights + habits.prefetched * layers.layer_weights * shards.gathers
+        count += activations * moment.activations + moving[moment.released] + inputs
+        count += moment.weights + copies * layers.layer_weights
         count += moment.unreduced + habits.deferred * moment.outer_unreduced
         count += layers.restacked * shards.stacked_share
         return count + moment.stacked * stacked * pipelined  # one tick's gradients, beside their sum
@@ -161,8 +186,10 @@ def temporaries(
     exact = summed if pipelined else exact  # whose buffers for all ticks leave wide gaps between them
     at_most = max(passes + habits.doubt * (passes - exact), update + habits.doubt * (update - gradients))
     peak = max(passes, update)
-    in_use = 0 if layers.scanned else max((m.activations for m in layers.moments if m.in_layers), default=0)
-    at_most += habits.zero_doubt * zero + habits.unrolled_doubt * in_use
+    in_use = max((m.activations for m in layers.moments if m.in_layers), default=0)
+    at_most += habits.zero_doubt * zero + habits.table_doubt * shards.table
+    at_most += habits.unrolled_doubt * in_use * (not layers.scanned)
+    at_most += habits.split_doubt * in_use * (shards.row_ways > 1 and choice.microbatches > 1)
     doubt = max(at_most - peak, habits.least_doubt * peak)
     return Temporaries(peak, offloaded, doubt)
 
