@@ -97,13 +97,18 @@ def _added(parts: list[Arrays]) -> Arrays:
 
 
 def compile_eval(program: Program) -> None:
-    """Compiles the eval step of a run that will evaluate, so that a failure comes before any training."""
+    """Compiles the eval step of a run that will evaluate, so that a failure comes before any training.
+
+    A CPU's compiler has no memory limit to refuse it by, so there it is only traced, and the run starts sooner.
+    """
     experiment, state = program.experiment, program.abstract_state
     with user_code(), program.checking_options():
         if experiment.eval.every and experiment.data.eval_size():
             batch = _eval_batch(program, experiment.data)
             mask = jax.ShapeDtypeStruct((program.eval_batch_size,), bool, sharding=program.row_sharding)
-            program.eval_step.lower(state.params, state.model_state, batch, mask).compile()
+            lowered = program.eval_step.lower(state.params, state.model_state, batch, mask)
+            if program.layout.platform != "cpu":
+                lowered.compile()
 
 
 def _eval_batch(program: Program, data: Data) -> Batch:

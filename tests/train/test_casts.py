@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import launcher
-from launcher.errors import UsageError
+from launcher.errors import LauncherError, UsageError
 from launcher.train import casts
 from launcher.train.batches import compile_eval, evaluate, train_batches
+from launcher.train.program import Program
 from tests.train.lab import config_of, program_of
 
 
@@ -98,10 +99,17 @@ def test_held_out_rows_of_another_type_keep_their_values(train, held_out):
     assert evaluate(program, {"w": jnp.float32(1)}, {}) == {"eval_loss": 0.375}
 
 
-def test_eval_compiles_ahead_with_the_compiler_options():
+def test_eval_has_the_compiler_options_and_compiles_ahead_on_an_accelerator():
     program = program_of(config_of(Mean(), Scores([1], [1])), "compiler.options.xla_no_such_option=1")
     with pytest.raises(UsageError, match="refuses the option xla_no_such_option"):
-        compile_eval(program)
+        evaluate(program, {"w": jnp.float32(1)}, {})
+    with pytest.raises(UsageError, match="refuses the option xla_no_such_option"):
+        compile_eval(Program(program.experiment, program.layout.mesh, platform="gpu"))
+
+
+def test_held_out_rows_that_the_model_cannot_take_are_found_ahead_on_a_cpu():
+    with pytest.raises(LauncherError, match="shape"):
+        compile_eval(program_of(config_of(Mean(), Scores([1], [[1, 2, 3]]))))
 
 
 @pytest.mark.parametrize(
