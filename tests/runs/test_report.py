@@ -85,6 +85,15 @@ def test_compares_finished_unfinished_and_failed_runs(cli, tmp_path):
     assert np.corrcoef(heights, [8, 4, 8 / 3, 2])[0, 1] == pytest.approx(-1)  # SVG's y points down
 
 
+def test_eval_sets_follow_the_eval_loss_and_a_models_metrics_come_last(cli, tmp_path):
+    make_run(tmp_path / "run", accuracy=0.5, eval_loss=1.5, **{f"eval_loss/{MARKUP}": 2.5})
+    assert cli("report", "run").returncode == 0
+    assert Page(tmp_path / "report.html").captions == [
+        *("Training loss", "Eval loss", f"Eval loss: {MARKUP}", "Tokens per second", "MFU"),
+        *("Where the time went", "accuracy"),
+    ]
+
+
 def test_names_and_values_stay_text_and_nothing_is_loaded(cli, tmp_path):
     name = "<b>é\"'&$x$"
     make_run(tmp_path / name, config={MARKUP: MARKUP}, experiment=MARKUP, mfu=None, **{MARKUP: 1.0})

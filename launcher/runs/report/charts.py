@@ -54,7 +54,7 @@ def curves(runs: Sequence[Results], key: str, *, from_zero: bool = False) -> str
                 drawn.append(values)
                 if run.lineage:  # a ring where it leaves its parent
                     fork = gid.replace(f"run-{index + 1}-", f"run-{index + 1}-fork-")
-                    axes.plot(steps[:1], values[:1], "o", color=colour, markerfacecolor="white", gid=fork)
+                    axes.plot(steps[:1], values[:1], "o", color=colour, mfc="white", zorder=3, gid=fork)
         every = np.concatenate(drawn)
         if from_zero:
             axes.set_ylim(0, every.max() * 1.1 or 1)

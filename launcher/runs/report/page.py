@@ -16,12 +16,14 @@ body { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; 
   margin: 20px auto; padding: 0 20px }
 h1 { font-size: 22px; margin: 0 0 8px }
 h2, figcaption { font-size: 15px; font-weight: 600; margin: 18px 0 4px }
+h2 { font-size: 17px }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: 4px 18px 4px 0; border-bottom: 1px solid #e4e7eb; white-space: nowrap }
 th { font-weight: 600; color: #566170 }
 .text { white-space: pre-wrap; overflow-wrap: anywhere; display: inline-block; width: max-content;
   max-width: 26em; vertical-align: top; unicode-bidi: isolate }
+.lineage .text { max-width: 44em }
 .runs { width: 100% }
 .runs :is(th, td):nth-child(n + 6) { text-align: right }
 .runs tbody tr:hover { background: #f3f5f8 }
@@ -135,10 +137,12 @@ def _charts(runs: Sequence[Results]) -> str:
         return '<p class="note">No step has been logged yet.</p>'
     if all(run.series("tokens_per_second") or not run.records for run in runs):
         logged = [key for key in logged if key != "samples_per_second"]
-    models_own = [(key, _text(key), False) for key in logged if not TRAINERS_KEYS.fullmatch(key)]
+    eval_sets = [key for key in logged if key.startswith("eval_loss/")]
+    others = [key for key in logged if key not in eval_sets and not TRAINERS_KEYS.fullmatch(key)]
+    named = [(key, _text(key.replace("eval_loss/", "Eval loss: ", 1)), False) for key in eval_sets]
     figures = [
         (title, charts.curves(runs, key, from_zero=from_zero))
-        for key, title, from_zero in [*_CHARTS[:2], *models_own, *_CHARTS[2:]]
+        for key, title, from_zero in [*_CHARTS[:2], *named, *_CHARTS[2:]]
         if key in logged
     ]
     totals = {
@@ -152,11 +156,16 @@ def _charts(runs: Sequence[Results]) -> str:
     ]
     if legend:
         figures.append(("Where the time went", charts.time_spent(runs) + "".join(legend)))
-    cells = "".join(f"<figure><figcaption>{title}</figcaption>{svg}</figure>" for title, svg in figures)
     note = '<p class="note">No MFU: the peak FLOP/s of these devices is not known.</p>' * (
         "mfu" not in logged
     )
-    return f'<div class="charts">{cells}</div>{note}'
+    own = _grid((_text(key), charts.curves(runs, key)) for key in others)
+    return _grid(figures) + note + f"<h2>Metrics of the model and of callbacks</h2>{own}" * bool(others)
+
+
+def _grid(figures: Iterable[tuple[str, str]]) -> str:
+    cells = "".join(f"<figure><figcaption>{title}</figcaption>{svg}</figure>" for title, svg in figures)
+    return f'<div class="charts">{cells}</div>'
 
 
 def _config(runs: Sequence[Results]) -> str:
