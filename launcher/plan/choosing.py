@@ -159,6 +159,8 @@ def _announce(resolution: Resolution) -> None:
 def _too_large(report: Report) -> str:
     excesses = (f"{console.size(excess)} too much per {memory}" for memory, excess in report.excesses.items())
     subject = "rule" if report.resolution.rule else "defaults"
+    if not report.excesses:
+        return f"by the estimate, the {subject} would leave too little room for error"
     return f"by the estimate, the {subject} would need {' and '.join(excesses)}"
 
 

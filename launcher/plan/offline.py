@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -135,7 +136,10 @@ def _without_locations() -> Iterator[None]:
 def _logging_to(file: Path) -> Iterator[None]:
     """Sends XLA's own log lines, which it writes straight to standard error, to a file."""
     sys.stderr.flush()
-    terminal = os.dup(2)
+    # XLA aborts on an internal error, and then only another process can say where its words went.
+    last_words = f"error: the process ended while the compiler was running. Its log is {file}"
+    witness = ["sh", "-c", 'read -r done || printf "%s\\n" "$0" >&2', last_words]
+    watching, terminal = subprocess.Popen(witness, stdin=subprocess.PIPE), os.dup(2)
     try:
         with file.open("wb") as log:
             os.dup2(log.fileno(), 2)
@@ -143,6 +147,7 @@ def _logging_to(file: Path) -> Iterator[None]:
     finally:
         os.dup2(terminal, 2)
         os.close(terminal)
+        watching.communicate(b"done\n")
 
 
 def state_stands_in(resolution: Resolution) -> bool:

@@ -101,6 +101,14 @@ def test_a_users_model_needs_about_what_xla_gives_it(name, overrides):
         ("gemma3-12b", "h100-8", ["microbatches=8"], 88.8),  # a loop over groups of six layers
         ("llama3.1-8b-128k", "h100-8", ["microbatches=8", "offload('layer_input')"], 63.8),
         ("mixtral-8x7b", "h100-64", [], 71.4),
+        # Few ways of FSDP, so that a second copy of a gradient is large.
+        ("mixtral-8x7b", "gb200-8", ["batch_size=64"], 138.8),
+        (
+            "llama2-70b",
+            "gb200-72",
+            ["mesh_shape(data=9, fsdp=8)", "offload('layer_input')", "zero(1)"],
+            168.75,
+        ),
     ],
 )
 def test_a_whole_model_needs_about_what_the_gpu_compiler_gave_it(name, instance, how, compiled_gib):

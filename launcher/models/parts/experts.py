@@ -73,7 +73,8 @@ class Experts(Part):
         probabilities = jax.nn.softmax(logits)
         choices = jax.lax.top_k(jax.lax.stop_gradient(logits), self.active)[1]
         picked = choices[..., None] == jnp.arange(self.count)  # [batch, sequence, active, experts]
-        gates = (picked * probabilities[:, :, None]).sum(axis=-1)
+        # Not a sum, which XLA can turn into a kind of gather that aborts its GPU compiler.
+        gates = jnp.where(picked, probabilities[:, :, None], -1).max(axis=-1)
         if self.normalize:
             gates /= gates.sum(axis=-1, keepdims=True)
         self._account(logits, probabilities, picked.any(axis=2), context)

@@ -40,6 +40,8 @@ class Habits:
         unrolled_doubt: of a layer's activations in use, the room to add when no loop keeps the layers apart.
         split_doubt: of the same, the room to add when microbatches run on a tensor axis.
         table_doubt: of the largest gradient outside the layers, the room to add.
+        relaid_doubt: of the layers' gradients under FSDP, the room to add for copies into another layout, when
+            `accumulated` does not count them.
     """
 
     activations: float = 1
@@ -70,6 +72,7 @@ class Habits:
     unrolled_doubt: float = 0
     split_doubt: float = 0
     table_doubt: float = 0
+    relaid_doubt: float = 0
 
 
 # Each is an effect seen in the compiler's buffer assignments, with its size fitted to them: see docs/predictions.md.
@@ -110,6 +113,7 @@ _HABITS = {
         unrolled_doubt=1,
         split_doubt=1.7,
         table_doubt=1.2,
+        relaid_doubt=0.5,
     ),
 }
 _OTHER = Habits(outer_activations=1.3)
@@ -190,6 +194,9 @@ def temporaries(
     at_most += habits.zero_doubt * zero + habits.table_doubt * shards.table
     at_most += habits.unrolled_doubt * in_use * (not layers.scanned)
     at_most += habits.split_doubt * in_use * (shards.row_ways > 1 and choice.microbatches > 1)
+    at_most += (
+        habits.relaid_doubt * outer.moments[-1].stacked * stacked * (shards.gathers and not accumulates)
+    )
     doubt = max(at_most - peak, habits.least_doubt * peak)
     return Temporaries(peak, offloaded, doubt)
 
