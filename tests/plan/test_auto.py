@@ -77,6 +77,12 @@ def test_a_rule_is_planned_only_where_none_matches_and_the_defaults_do_not_fit(l
     assert planned(lab("show", "ruled-2", "--json", "--auto=fast"))["microbatches"] > 1
 
 
+def test_defaults_that_only_just_fit_are_replaced_and_the_reason_is_given(lab):
+    needed = json.loads(lab("check", "roomy-2", "--json").stdout)["device_bytes"]
+    Path("lab.py").write_text(f"{LAB}HARDWARE.append(box('snug', {needed // 2**20 + 1}))")
+    assert "the defaults would leave too little room for error" in lab("show", "snug-2").stdout
+
+
 def test_the_plan_is_cached_until_the_code_changes_and_its_flags_keep_it(lab, monkeypatch):
     first = lab("show", "tight-2")
     assert "planning a rule" in first.stderr and "# auto" in first.stdout

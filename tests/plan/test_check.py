@@ -216,3 +216,36 @@ def test_the_compilers_own_limit_on_the_host_is_reported_like_any_misfit(cli):
         4 * 128 * 2**30,
     )
     assert "too much per host" in result.stderr
+
+
+@pytest.mark.slow
+@needs_compiler("h100-8")
+def test_experts_compile_for_a_gpu_with_offloaded_activations():
+    flags = [
+        "--auto=off",
+        "--set=model.num_layers=4",
+        "--fiddler=remat()",
+        "--fiddler=offload('layer_input')",
+    ]
+    result = subprocess.run(
+        [sys.executable, "-m", "launcher", "check", "tiny-moe", "--instance_type=h100-8", "--json", *flags],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["method"] == "compiler"
+
+
+@pytest.mark.parametrize("ending, dies", [("os.kill(os.getpid(), 9)", True), ("pass", False)])
+def test_a_compiler_that_ends_the_process_is_named_with_its_log(tmp_path, ending, dies):
+    log = tmp_path / "$(echo) %s 'it'.log"
+    script = f"""
+import os, pathlib, sys
+from launcher.plan.offline import _logging_to
+with _logging_to(pathlib.Path(sys.argv[1])):
+    os.write(2, b"Check failed")
+    {ending}
+"""
+    result = subprocess.run([sys.executable, "-c", script, log], capture_output=True, text=True)
+    said = f"error: the process ended while the compiler was running. Its log is {log}\n"
+    assert (result.stderr, log.read_text()) == (said * dies, "Check failed")
