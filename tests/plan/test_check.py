@@ -185,7 +185,8 @@ def test_a_matmul_runs_within_the_backward_collective_in_the_layer_loop(instance
         resolve_request(Request("llama2-7b", instance_type, [*TENSOR, "tensor_overlap()", "remat()"]))
     )
     ring = [c for c in report.compiled.collectives if c.in_loop and c.backward and "column_ring" in c.source]
-    assert len(ring) == 2 * 3  # attention's and the MLP's, each three hops long
+    layers_a_turn = 2 if instance_type == "h100-4" else 1  # the GPUs' default, O1, doubles a loop's body
+    assert len(ring) == layers_a_turn * 2 * 3  # attention's and the MLP's, each three hops long
     assert all(collective.overlapped for collective in ring)
     assert report.compiled.loop_copies == ()
 
