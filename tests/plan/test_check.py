@@ -221,18 +221,14 @@ def test_the_compilers_own_limit_on_the_host_is_reported_like_any_misfit(cli):
 
 @pytest.mark.slow
 @needs_compiler("h100-8")
-def test_experts_compile_for_a_gpu_with_offloaded_activations():
+def test_experts_compile_for_a_gpu_with_offloaded_activations(command):
     flags = [
         "--auto=off",
         "--set=model.num_layers=4",
         "--fiddler=remat()",
         "--fiddler=offload('layer_input')",
     ]
-    result = subprocess.run(
-        [sys.executable, "-m", "launcher", "check", "tiny-moe", "--instance_type=h100-8", "--json", *flags],
-        capture_output=True,
-        text=True,
-    )
+    result = command("check", "tiny-moe", "--instance_type=h100-8", "--json", *flags)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["method"] == "compiler"
 

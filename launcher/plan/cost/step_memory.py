@@ -182,7 +182,8 @@ def temporaries(
     passes, exact = max(
         (throughout + total(m), summed + waiting[m.released] + m.stacked * stacked) for m in moments
     )
-    gradients = summed or outer.moments[-1].stacked * stacked + outer.moments[-1].others * others
+    layer_gradients = outer.moments[-1].stacked * stacked
+    gradients = summed or layer_gradients + outer.moments[-1].others * others
     update = (
         gradients + habits.update * shards.update_temporaries + shards.offloadable * choice.offload_optimizer
     )
@@ -194,9 +195,7 @@ def temporaries(
     at_most += habits.zero_doubt * zero + habits.table_doubt * shards.table
     at_most += habits.unrolled_doubt * in_use * (not layers.scanned)
     at_most += habits.split_doubt * in_use * (shards.row_ways > 1 and choice.microbatches > 1)
-    at_most += (
-        habits.relaid_doubt * outer.moments[-1].stacked * stacked * (shards.gathers and not accumulates)
-    )
+    at_most += habits.relaid_doubt * layer_gradients * (shards.gathers and not accumulates)
     doubt = max(at_most - peak, habits.least_doubt * peak)
     return Temporaries(peak, offloaded, doubt)
 
